@@ -30,7 +30,7 @@ test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/pytest $(IN_PARALLEL)
 
 # Several long tests mostly wait, so a third process pays here. The limit on stalls under chaos needs an idle machine.
-test-long: .venv/ready .venv-java/ready test-frameworks chaos
+test-long: .venv/ready .venv-java/ready chaos test-frameworks
 	scripts/system-packages fashion-mnist
 	scripts/system-packages ffmpeg
 	scripts/system-packages java

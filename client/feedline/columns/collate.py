@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from feedline.columns.deferred.normalize import ALIGNMENT
 from feedline.columns.types import Array, ColumnType, FlatColumn, from_numpy, to_numpy
 from feedline.columns.unpack import RowEncoding
 from feedline.errors import PipelineError
@@ -130,3 +131,9 @@ def offset_of_largest(buffers: Sequence[memoryview]) -> int:
     """Return where the largest buffer starts once they are joined. That byte is the one that is aligned in memory."""
     sizes = [len(buffer) for buffer in buffers]
     return sum(sizes[: sizes.index(max(sizes))])
+
+
+def aligned_ipc_buffers(batch: pa.RecordBatch) -> tuple[list[memoryview], int]:
+    """Return `ipc_buffers`, and the offset in aligned memory at which they start if the largest is to be aligned."""
+    buffers = ipc_buffers(batch)
+    return buffers, -offset_of_largest(buffers) % ALIGNMENT

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 
 from feedline.columns import collate
-from feedline.columns.deferred.normalize import ALIGNMENT
 from feedline.receiver.messages import Delivery
 from feedline.system.shared_memory import Arena
 
@@ -40,8 +39,7 @@ def split(bundle: Delivery, lengths: Sequence[int], arena: Arena) -> Iterator[De
         if bundle.size // len(lengths) < _MIN_ALIGNED_BYTES:
             buffers, start = [memoryview(head).cast("B"), memoryview(batch.serialize()).cast("B")], 0
         else:
-            buffers = collate.ipc_buffers(batch)
-            start = -collate.offset_of_largest(buffers) % ALIGNMENT
+            buffers, start = collate.aligned_ipc_buffers(batch)
         slab, size = arena.store(buffers, start), sum(map(len, buffers))
         replaced = tuple(bad._replace(row=bad.row - first) for bad in bundle.replaced if first <= bad.row < stop)
         yield bundle._replace(slab=slab, start=start, size=size, replaced=replaced)

@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.columns import collate
-from feedline.columns.deferred.normalize import ALIGNMENT
 from feedline.columns.types import from_numpy
 from feedline.receiver.messages import Delivery
 from feedline.system.shared_memory import Arena
@@ -51,8 +50,7 @@ def join(sub_batches: Sequence[SubBatch], deliveries: Sequence[Delivery], arena:
         ).take(order)
         for index, field in enumerate(schema)
     ]
-    buffers = collate.ipc_buffers(pa.RecordBatch.from_arrays(columns, schema=schema))
-    start = -collate.offset_of_largest(buffers) % ALIGNMENT
+    buffers, start = collate.aligned_ipc_buffers(pa.RecordBatch.from_arrays(columns, schema=schema))
     slab, size = arena.store(buffers, start), sum(map(len, buffers))
     replaced = (
         bad._replace(row=own[bad.row] - first)

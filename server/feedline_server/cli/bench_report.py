@@ -121,19 +121,21 @@ class _Measurement:
         """Add a batch to the totals, and return its number of samples."""
         batch = reader.unpacker.batch(memory)
         self.batches, self.rows, self.bytes = self.batches + 1, self.rows + len(batch), self.bytes + len(memory)
-        self.timed_rows += len(batch)
         if SECONDS in batch.schema.names:
             self.bytes -= batch[SECONDS].nbytes
             for report in map(json.loads, filter(None, batch[SECONDS].unique().to_pylist())):
-                if "warm_up" in report:
-                    self.timed_rows -= report["warm_up"]
+                if report.pop("warm_up"):
                     continue
+                self.timed_rows += report.pop("rows")
                 for into, values in ((self.steps, report.pop("steps")), (self.totals, report)):
                     for name, value in values.items():
                         into[name] += value
             started = time.perf_counter()
             reader.unpacker.to_arrays(memory)
             self.unpack_seconds += time.perf_counter() - started
+        else:
+            # Blank batches have no reports to wait for.
+            self.timed_rows += len(batch)
         return len(batch)
 
 
@@ -145,7 +147,7 @@ def _measure_stream(reader: StreamReader, title: str, seconds: float, min_batche
         bar.update(next(batches))
         for fraction, least in ((0.2, 1), (0.8, min_batches)):
             run, started = _Measurement(), time.perf_counter()
-            while run.batches < least or run.timed_rows <= 0 or run.seconds < fraction * seconds:
+            while run.batches < least or not run.timed_rows or run.seconds < fraction * seconds:
                 bar.update(next(batches))
                 run.seconds = time.perf_counter() - started
     return run
