@@ -104,6 +104,18 @@ def test_a_state_loads_in_which_the_first_release_spelled_the_column_with_its_cl
     assert [batch.tolist() for batch in stream] == [[[3, 4]], [[5, 6]]]
 
 
+def test_such_a_state_of_a_mix_loads_after_the_edit_that_the_manual_gives(client):
+    stream = client.stream(fl.mix([fl.arrays({"x": [[1, 2, 3], [4, 5, 6]]}).pack("x", 2)]).batch(1), columns="x")
+    # The first release wrote this for the column `<Column.TOKENS: 'x'>`.
+    state = stream.state_dict() | {"consumed": 1, "order": "mix(seed=0, weights and inner orders 09d3e007), sequential"}
+    whole = [batch.tolist() for batch in stream]
+    with pytest.raises(fl.PipelineError, match="saved in the order"):
+        stream.load_state_dict(state)
+    state["order"] = stream.state_dict()["order"]
+    stream.load_state_dict(state)
+    assert [batch.tolist() for batch in stream] == whole[1:]
+
+
 def test_columns_of_unequal_lengths_are_a_bad_sample(client):
     packed = fl.arrays({"x": [[1], [2, 3]], "y": [[1], [2]]}).pack(["x", "y"], 3, split=False)
     with pytest.raises(fl.SampleError, match=r"arrays\(\)\[1\], and that has 1 values in 'y', but 2 in 'x'"):
