@@ -5,6 +5,8 @@ import math
 import pytest
 
 from feedline.receiver.prefetch import MAX_BYTES, PrefetchWindow
+from feedline.receiver.scheduler import Scheduler, Start
+from feedline.receiver.tasks import ScheduledStream, Task
 from simulation import World
 
 
@@ -141,6 +143,21 @@ def test_a_rejected_hedge_is_sent_again():
     world.run(10)
     other.state = "up"
     assert world.rate(30) >= 0.7 / 0.1
+
+
+def test_the_streams_of_one_client_take_turns_at_a_full_worker():
+    scheduler, streams = Scheduler(), [ScheduledStream(name, 0, 1) for name in "abc"]
+    scheduler.set_addresses(["w:1"])
+    scheduler.on_probe_reply(scheduler.workers["w:1"], slots=1, now=0)
+    for stream in streams:
+        stream.tasks += [Task(stream) for _ in range(10)]
+        scheduler.add_stream(stream)
+    served = ""
+    for now in range(1, 10):
+        (attempt,) = (action.attempt for action in scheduler.decide(now) if isinstance(action, Start))
+        served += attempt.task.stream.ring_key
+        scheduler.on_finished(attempt, now + 0.1)
+    assert served == "abcabcabc"
 
 
 def test_a_trainer_that_stops_reading_stops_the_work():

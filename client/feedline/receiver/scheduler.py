@@ -222,7 +222,8 @@ class Scheduler:
     def decide(self, now: float) -> list[Action]:
         for worker in list(self._watched):
             self._check_worker(worker, now)
-        for stream in self._streams:
+        # The streams share the workers' slots, so the one that has waited longest for a slot chooses first.
+        for stream in sorted(self._streams, key=lambda stream: stream.last_start_at):
             self._give_up(stream)
             self._probe_subset(stream, now)
             self._assign(stream, now)
@@ -369,6 +370,7 @@ class Scheduler:
     def _start(self, task: Task, worker: Worker, now: float, *, is_trial: bool = False) -> None:
         attempt = Attempt(task, worker, now, len(worker.attempts) + 1, is_trial)
         task.attempts.append(attempt)
+        task.stream.last_start_at = now
         worker.attempts.add(attempt)
         self._call(worker, Start(attempt), now)
 

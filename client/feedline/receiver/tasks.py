@@ -126,6 +126,8 @@ class ScheduledStream:
     timings: dict[Worker, Timing] = field(default_factory=dict)
     latency: float | None = None
     hedge_budget: float = MAX_HEDGE_BUDGET
+    # When it last started an attempt.
+    last_start_at: float = 0.0
     # All listed workers in this rank's order, and the first few of them that have not failed, which get the tasks.
     ring: list[Worker] = field(default_factory=list)
     subset: list[Worker] = field(default_factory=list)
