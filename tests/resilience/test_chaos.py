@@ -30,11 +30,20 @@ HANG_SECONDS = 90
 TIMEOUT_SECONDS = 60
 # These streams are read through a framework, and the others as NumPy arrays.
 VIEWS = {"sounds": "torch", "clips": "tensorflow"}
+WORKER_FAULTS = [
+    "kill a worker",
+    "freeze a worker",
+    "cut a worker off",
+    "cut a connection in mid-batch",
+    "add a worker",
+    "remove a worker",
+    "kill a pool process",
+]
 
 
-def schedule(count, rng):
-    """Return `count` kinds in a random order. Every kind is among them, and the rest follow the table's weights."""
-    kinds = [kind for kind in FAULTS if re.search(os.environ.get("CHAOS_KINDS", ""), kind)]
+def schedule(kinds, count, rng):
+    """Return `count` of the kinds in a random order. Each is among them, and the rest follow the table's weights."""
+    kinds = [kind for kind in kinds if re.search(os.environ.get("CHAOS_KINDS", ""), kind)]
     rest = [kind for kind in kinds for _ in range(FAULTS[kind][1] - 1)]
     chosen = [*kinds, *itertools.islice(itertools.cycle(rng.sample(rest, len(rest))), max(0, count - len(kinds)))]
     return rng.sample(chosen, len(chosen))
@@ -95,7 +104,7 @@ class Run:
 
     def report(self):
         lines = [f"{'hits':>5} {'misses':>6}"]
-        lines += [f"{self.hits[kind]:5} {self.misses[kind]:6}  {kind}" for kind in FAULTS]
+        lines += [f"{self.hits[kind]:5} {self.misses[kind]:6}  {kind}" for kind in FAULTS if self.hits[kind]]
         lines.append(f"{self.hits.total()} faults in {time.monotonic() - self.started:.0f} s")
         for name, stream in self.streams.items():
             stats = stream.stats()
@@ -180,6 +189,49 @@ def cluster(tmp_path, seaweed, monkeypatch):
     sys.modules.pop("users_dataset", None)
 
 
+def disturbed_run(cluster, count, *, only_stream=None, kinds=FAULTS):
+    """Inject `count` faults while the streams are read and compared, and return the finished run."""
+
+    def open_streams(client, shards):
+        streams = cluster.open_streams(client, shards)
+        return {only_stream: streams[only_stream]} if only_stream else streams
+
+    seed = os.environ.get("CHAOS_SEED", count)
+    faults = schedule(kinds, int(os.environ.get("CHAOS_COUNT", count)), random.Random(str(seed)))
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        contextlib.chdir(cluster.folder / "data"),
+        fl.local(processes=0) as client,
+    ):
+        patch.setenv("SLOWNESS", "0")
+        streams = open_streams(client, "shards")
+        expected = {name: list(map(contents, view_of(name, stream))) for name, stream in streams.items()}
+    cluster.wait_until_ready()
+
+    with fl.connect(cluster.addresses, timeout=TIMEOUT_SECONDS) as cluster.client:
+        run = Run(cluster, open_streams(cluster.client, cluster.url), expected)
+        run.disturb(faults, seed)
+        cluster.receiver()
+    print(f"\n{run.report()}")
+    assert run.hits == Counter(faults)
+    assert sum(stream.stats()["retries"] for stream in run.streams.values()) > 0
+
+    cluster.kill_workers()
+    with contextlib.suppress(AssertionError):
+        wait_for(lambda: not cluster.survivors())
+    assert not cluster.survivors()
+    return run
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1800)
+def test_faults_of_workers_stall_a_stream_for_less_than_five_seconds(cluster):
+    """This reads only one stream. All eight keep two cores busy, and a stall then measures the wait for a core."""
+    run = disturbed_run(cluster, 200, only_stream="images", kinds=WORKER_FAULTS)
+    (longest, _), _ = run.longest_stalls()
+    assert longest < 5
+
+
 @pytest.mark.parametrize(
     "count",
     [
@@ -187,27 +239,6 @@ def cluster(tmp_path, seaweed, monkeypatch):
         pytest.param(1000, marks=[pytest.mark.long, pytest.mark.timeout(3600)]),
     ],
 )
-def test_no_fault_changes_a_stream(cluster, count, monkeypatch):
-    seed = os.environ.get("CHAOS_SEED", count)
-    kinds = schedule(int(os.environ.get("CHAOS_COUNT", count)), random.Random(str(seed)))
-    with monkeypatch.context() as patch, contextlib.chdir(cluster.folder / "data"), fl.local(processes=0) as client:
-        patch.setenv("SLOWNESS", "0")
-        streams = cluster.open_streams(client, "shards")
-        expected = {name: list(map(contents, view_of(name, stream))) for name, stream in streams.items()}
-    cluster.wait_until_ready()
-
-    with fl.connect(cluster.addresses, timeout=TIMEOUT_SECONDS) as cluster.client:
-        run = Run(cluster, cluster.open_streams(cluster.client, cluster.url), expected)
-        run.disturb(kinds, seed)
-        cluster.receiver()
-    print(f"\n{run.report()}")
-    assert run.hits == Counter(kinds)
+def test_no_fault_changes_a_stream(cluster, count):
+    run = disturbed_run(cluster, count)
     assert cluster.bulk_bytes > sum(run.streams[name].stats()["bytes"] for name in ("images", "shards")) / 4
-    assert sum(stream.stats()["retries"] for stream in run.streams.values()) > 0
-
-    cluster.kill_workers()
-    with contextlib.suppress(AssertionError):
-        wait_for(lambda: not cluster.survivors())
-    assert not cluster.survivors()
-    # The limit on stalls holds only on an idle machine, which the short run does not assume.
-    assert count < 1000 or run.longest_stalls()[1][0] < 5

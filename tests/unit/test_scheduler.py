@@ -6,7 +6,7 @@ import pytest
 
 from feedline.receiver.prefetch import MAX_BYTES, PrefetchWindow
 from feedline.receiver.scheduler import Scheduler, Start
-from feedline.receiver.tasks import ScheduledStream, Task
+from feedline.receiver.tasks import ScheduledStream, Task, Timing
 from simulation import World
 
 
@@ -148,15 +148,16 @@ def test_a_rejected_hedge_is_sent_again():
 def test_the_streams_of_one_client_take_turns_at_a_full_worker():
     scheduler, streams = Scheduler(), [ScheduledStream(name, 0, 1) for name in "abc"]
     scheduler.set_addresses(["w:1"])
-    scheduler.on_probe_reply(scheduler.workers["w:1"], slots=1, now=0)
+    scheduler.on_probe_reply(worker := scheduler.workers["w:1"], slots=1, now=0)
     for stream in streams:
+        stream.timings[worker] = Timing(seconds=1, measured_at=0)
         stream.tasks += [Task(stream) for _ in range(10)]
         scheduler.add_stream(stream)
     served = ""
     for now in range(1, 10):
         (attempt,) = (action.attempt for action in scheduler.decide(now) if isinstance(action, Start))
         served += attempt.task.stream.ring_key
-        scheduler.on_finished(attempt, now + 0.1)
+        scheduler.on_finished(attempt, now + 1)
     assert served == "abcabcabc"
 
 
