@@ -30,12 +30,14 @@ test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/pytest $(IN_PARALLEL)
 
 # Several long tests mostly wait, so a third process pays here. The limit on stalls under chaos needs an idle machine.
-test-long: .venv/ready .venv-java/ready chaos test-frameworks
+test-long: .venv/ready .venv-java/ready
 	scripts/system-packages fashion-mnist
 	scripts/system-packages ffmpeg
 	scripts/system-packages java
 	scripts/seaweedfs
 	.venv/bin/pytest -m long --numprocesses 3 $(BY_FILE) --ignore $(CHAOS)
+	$(MAKE) chaos
+	$(MAKE) test-frameworks
 
 test-frameworks: .venv-frameworks/ready .venv-mindspore/ready
 	scripts/system-packages espeak

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import feedline as fl
+from feedline_server.cli.bench_report import measure
 from feedline_server.cli.check_report import examine
 from harness import SUPPORT, Worker
 from resume_folders import pipelines, rest, resume, save
@@ -133,6 +134,13 @@ def test_a_state_of_other_files_is_still_refused(saved, data, worker, tmp_path):
     write_lines(tmp_path / "zstd/b.jsonl.gz", range(13), "gzip")
     with fl.connect(worker.address) as client, pytest.raises(fl.PipelineError, match="No worker has kept"):
         client.stream(pipelines(tmp_path)["zstd"]).load_state_dict(saved["zstd"]["state"])
+
+
+def test_bench_works_with_a_released_worker(released_worker, data):
+    (data / "a.jsonl").write_text('{"a": 1}\n' * 64)
+    with fl.connect(released_worker.address) as client:
+        costs = measure(client, fl.jsonl("a.jsonl").batch(8), None, seconds=0.2)
+    assert costs.stages["read"] > 0
 
 
 def test_check_works_with_a_released_worker(released_worker, data):

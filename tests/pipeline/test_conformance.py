@@ -89,7 +89,8 @@ def test_the_declared_schema_is_the_delivered_one(worker, client, make, name):
 
 @each_case
 def test_a_rank_resumes_after_any_number_of_batches(client, here, make, name):
-    reader = client if name in LISTED_BY_CODE else here
+    # The test of world sizes resumes the other cases on a worker.
+    reader = client if name in LISTED_BY_CODE or CASES[name].sees_batches else here
     check_resume(lambda: reader.stream(make(name, 5), rank=1, world_size=2))
 
 

@@ -85,12 +85,18 @@ def test_several_runs_hold_every_sequence_once_in_a_pinned_order(client, tmp_pat
     assert (len(rows), hashlib.sha256(rows.tobytes()).hexdigest()[:16]) == (2516, "410e3203d3714806")
     state = client.stream(packed.shuffle(window=64).batch(8)).state_dict()
     assert state["order"].startswith("pack('x', 64, separator=None, split=False), shuffle(")
-    # This fingerprint covers the file's bytes, which depend on their writer. That of arrays covers only their values.
-    assert state["fingerprint"] == "f10a01e3e56b7b16bed27f96a767ddea" or pa.__version__ != "25.0.1"
     in_memory = fl.arrays({"x": numbered(lengths)}).pack("x", 64, split=False).batch(8)
     assert client.stream(in_memory).state_dict()["fingerprint"] == "fbd4b5f00c9e4094ab5a893587a06d29"
     with pytest.raises(fl.PipelineError, match=r"other data|order"):
         client.stream(fl.parquet(tmp_path / "x.parquet").pack("x", 64).batch(8)).load_state_dict(state)
+
+
+@pytest.mark.skipif(pa.__version__ != "25.0.1", reason="the fingerprint covers the bytes that pyarrow writes")
+def test_the_fingerprint_of_a_packed_file_is_pinned(client, tmp_path):
+    lengths = 1 + np.arange(run_length(64) + 1500) ** 2 % 23
+    pq.write_table(pa.table({"x": numbered(lengths)}), tmp_path / "x.parquet", row_group_size=4000)
+    packed = fl.parquet(tmp_path / "x.parquet").pack("x", 64, split=False).shuffle(window=64).batch(8)
+    assert client.stream(packed).state_dict()["fingerprint"] == "f10a01e3e56b7b16bed27f96a767ddea"
 
 
 @pytest.mark.parametrize("spelling", ["np.str_('x')", "<Column.TOKENS: 'x'>"])

@@ -34,7 +34,9 @@ WORKER_FAULTS = [
     "kill a worker",
     "freeze a worker",
     "cut a worker off",
+    "silence a bulk channel",
     "cut a connection in mid-batch",
+    "cut a bulk channel in mid-batch",
     "add a worker",
     "remove a worker",
     "kill a pool process",
@@ -198,6 +200,8 @@ def disturbed_run(cluster, count, *, only_stream=None, kinds=FAULTS):
 
     seed = os.environ.get("CHAOS_SEED", count)
     faults = schedule(kinds, int(os.environ.get("CHAOS_COUNT", count)), random.Random(str(seed)))
+    if not faults:
+        pytest.skip("CHAOS_KINDS selects none of this test's faults")
     with (
         pytest.MonkeyPatch.context() as patch,
         contextlib.chdir(cluster.folder / "data"),

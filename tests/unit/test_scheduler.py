@@ -145,20 +145,24 @@ def test_a_rejected_hedge_is_sent_again():
     assert world.rate(30) >= 0.7 / 0.1
 
 
-def test_the_streams_of_one_client_take_turns_at_a_full_worker():
+@pytest.mark.parametrize(("with_batch_ready", "turns"), [("", "abcabcabc"), ("a", "bcbcbcbcb"), ("abc", "abcabcabc")])
+def test_the_streams_of_one_client_take_turns_at_a_full_worker(with_batch_ready, turns):
     scheduler, streams = Scheduler(), [ScheduledStream(name, 0, 1) for name in "abc"]
     scheduler.set_addresses(["w:1"])
     scheduler.on_probe_reply(worker := scheduler.workers["w:1"], slots=1, now=0)
     for stream in streams:
         stream.timings[worker] = Timing(seconds=1, measured_at=0)
         stream.tasks += [Task(stream) for _ in range(10)]
+        stream.window.requested += 10
+        if stream.ring_key in with_batch_ready:
+            stream.window.deliver(1000)
         scheduler.add_stream(stream)
     served = ""
     for now in range(1, 10):
         (attempt,) = (action.attempt for action in scheduler.decide(now) if isinstance(action, Start))
         served += attempt.task.stream.ring_key
         scheduler.on_finished(attempt, now + 1)
-    assert served == "abcabcabc"
+    assert served == turns
 
 
 def test_a_trainer_that_stops_reading_stops_the_work():

@@ -222,8 +222,8 @@ class Scheduler:
     def decide(self, now: float) -> list[Action]:
         for worker in list(self._watched):
             self._check_worker(worker, now)
-        # The streams share the workers' slots, so the one that has waited longest for a slot chooses first.
-        for stream in sorted(self._streams, key=lambda stream: stream.last_start_at):
+        # The streams share the workers' slots, so they take turns. Those that have no batch ready go first.
+        for stream in sorted(self._streams, key=lambda stream: (not stream.window.is_starved, stream.last_start_at)):
             self._give_up(stream)
             self._probe_subset(stream, now)
             self._assign(stream, now)

@@ -116,26 +116,27 @@ class _Measurement:
     timed_rows: int = 0
     totals: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     steps: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    # The later batches of a bundle may have no report, and a report of a warm-up does not count.
+    awaits_report: bool = False
 
     def add_batch(self, reader: StreamReader, memory: Array) -> int:
         """Add a batch to the totals, and return its number of samples."""
         batch = reader.unpacker.batch(memory)
         self.batches, self.rows, self.bytes = self.batches + 1, self.rows + len(batch), self.bytes + len(memory)
+        self.timed_rows += len(batch)
         if SECONDS in batch.schema.names:
             self.bytes -= batch[SECONDS].nbytes
             for report in map(json.loads, filter(None, batch[SECONDS].unique().to_pylist())):
-                if report.pop("warm_up"):
+                if "warm_up" in report:
+                    self.timed_rows -= report["warm_up"]
                     continue
-                self.timed_rows += report.pop("rows")
                 for into, values in ((self.steps, report.pop("steps")), (self.totals, report)):
                     for name, value in values.items():
                         into[name] += value
+            self.awaits_report = not self.totals or self.timed_rows <= 0
             started = time.perf_counter()
             reader.unpacker.to_arrays(memory)
             self.unpack_seconds += time.perf_counter() - started
-        else:
-            # Blank batches have no reports to wait for.
-            self.timed_rows += len(batch)
         return len(batch)
 
 
@@ -147,7 +148,7 @@ def _measure_stream(reader: StreamReader, title: str, seconds: float, min_batche
         bar.update(next(batches))
         for fraction, least in ((0.2, 1), (0.8, min_batches)):
             run, started = _Measurement(), time.perf_counter()
-            while run.batches < least or not run.timed_rows or run.seconds < fraction * seconds:
+            while run.batches < least or run.awaits_report or run.seconds < fraction * seconds:
                 bar.update(next(batches))
                 run.seconds = time.perf_counter() - started
     return run

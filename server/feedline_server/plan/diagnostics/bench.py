@@ -27,10 +27,10 @@ _MIN_CHUNKED_ROW_BYTES = 1 << 10
 
 
 class TimedPlan(Plan):
-    """An ordinary plan that reports each chunk's number of rows, and its wall, CPU and read time, in its first row.
+    """An ordinary plan that reports each chunk's wall, CPU and read time in the chunk's first row.
 
     With `each_step`, it also reports the time of every step. A process's first chunk may include imports and the like,
-    so its report is marked as `warm_up`.
+    so that report also has `warm_up`, which is the number of its rows.
     """
 
     def __init__(
@@ -53,8 +53,8 @@ class TimedPlan(Plan):
         made = super().make(chunk)
         wall, cpu = sum(made.seconds.values()), time.process_time() - started
         report = {"wall": wall, "cpu": cpu, "read": made.seconds["read"], "steps": self._stopwatch.seconds}
-        report |= {"rows": made.rows, "warm_up": not self._is_warm}
-        self._is_warm = True
+        if not self._is_warm:
+            report["warm_up"], self._is_warm = made.rows, True
         made.columns[SECONDS] = pa.array([json.dumps(report), *[""] * (made.rows - 1)], pa.string())
         return made
 
