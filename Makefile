@@ -6,8 +6,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BUILD_INPUTS := pyproject.toml CMakeLists.txt scripts/make-env server/native $(wildcard server/native/*)
 # A file's tests share their workers, so they stay in one process. By default, the files with the fewest tests would
 # run last. They include the slowest, so one process would wait for the other.
-BY_FILE := --dist loadfile --no-loadscope-reorder
-IN_PARALLEL := --numprocesses 2 $(BY_FILE)
+IN_PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 CHAOS := tests/resilience/test_chaos.py
 FOLDER_ARG := $(if $(FOLDER),"$(FOLDER)")
 
@@ -29,13 +28,13 @@ test-oldest: .venv-oldest/ready
 	scripts/seaweedfs
 	.venv-oldest/bin/pytest $(IN_PARALLEL)
 
-# Several long tests mostly wait, so a third process pays here. The limit on stalls under chaos needs an idle machine.
+# The limit on stalls under chaos needs an idle machine, so those tests run alone.
 test-long: .venv/ready .venv-java/ready
 	scripts/system-packages fashion-mnist
 	scripts/system-packages ffmpeg
 	scripts/system-packages java
 	scripts/seaweedfs
-	.venv/bin/pytest -m long --numprocesses 3 $(BY_FILE) --ignore $(CHAOS)
+	.venv/bin/pytest -m long $(IN_PARALLEL) --ignore $(CHAOS)
 	$(MAKE) chaos
 	$(MAKE) test-frameworks
 
